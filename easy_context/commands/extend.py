@@ -20,6 +20,7 @@ from easy_context.config.stages import Stages, changed, resolve_stages
 from easy_context.config.training import TrainConfig
 from easy_context.distributed import DistributedContext
 from easy_context.errors import UserError, require
+from easy_context.extension.rates import has_unscaled_rates, weight_size, with_scaled_rates
 from easy_context.extension.recipe import JUDGING, Recipe, Recipes
 from easy_context.extension.recipe_file import RecipeFile
 from easy_context.extension.search import search_rope
@@ -64,7 +65,7 @@ def _on_each_gpu(arguments: tuple[str, ...], count: int) -> int:
 
 
 def _prepared(request: Request) -> Stages:
-    """Returns the recipe's stages, once it is written and, unless this is a dry run, has its RoPE."""
+    """Returns the recipe's stages, once it is written and, unless this is a dry run, has its rates and its RoPE."""
     run = request.run
     with DistributedContext.join(run.watch.timeout_minutes) as processes:
         processes.require_same(without_local(TrainConfig, flatten(run)) | {"--hours": request.hours})
@@ -87,9 +88,12 @@ def _prepared(request: Request) -> Stages:
         log.info(
             f"Edit {path} if you like. The same command without --dry-run and its hardware flags runs it."
         )
-    elif file.awaits_search and not has_begun:
+    elif not has_begun and (file.awaits_search or has_unscaled_rates(file.text)):
         _check_quietly(stages)
-        stages = _stages(request, _search(stages, path))
+        if has_unscaled_rates(file.text):
+            stages = _stages(request, _scale_rates(stages, path))
+        if file.awaits_search:
+            stages = _stages(request, _search(stages, path))
     return stages
 
 
@@ -181,6 +185,21 @@ def _check_quietly(stages: Stages) -> None:
         run_stages(replace(stages, configs=dry), None, owns_process=True)
     finally:
         log.setLevel(level)
+
+
+def _scale_rates(stages: Stages, path: Path) -> Given:
+    """Writes the rates for this model's weights into the recipe, and returns the recipe's new content."""
+    first, least = stages.configs[0], max(one.schedule.min_lr for one in stages.configs)
+    with DistributedContext.join(first.watch.timeout_minutes) as processes:
+        with processes.together():
+            content = Given([])
+            if processes.is_main:
+                file, size = RecipeFile.read(path), weight_size(first.model.model)
+                replace(file, text=with_scaled_rates(file.text, size, least)).write(path)
+                push_changes()
+                content = Given.in_file(path)
+                log.info(f"The model's weights are of size {size:g}, and the rates are scaled to that.")
+        return processes.gather(content)[0]
 
 
 def _search(stages: Stages, path: Path) -> Given:

@@ -13,6 +13,7 @@ from easy_context.config.stages import Stages, changed
 from easy_context.errors import UserError, require
 from easy_context.extension.candidates import OWN
 from easy_context.extension.mixture import Data, Mixture
+from easy_context.extension.rates import unscaled_note
 from easy_context.models.architecture import load_model_config
 from easy_context.models.rope import rope_for_length, rope_reach
 from easy_context.planner.choice import leanest
@@ -24,7 +25,7 @@ FINAL = "final"
 _GROWTH, _SHORTEST = 8, 256  # from one stage's length to the next; the least length of a first stage
 _TOKENS_PER_PARAMETER = 0.3
 _STEPS, _LARGEST_STEP = 500, 2**22  # the steps that a stage aims at; the most tokens in one
-_FIRST_RATE, _RATE, _LAST_RATE, _AT_WIDTH, _LORA_GAIN = 2e-5, 1e-5, 5e-6, 4096, 10
+_RATE, _LAST_RATE, _LORA_GAIN = 1e-5, 5e-6, 10
 _KL_WEIGHT, _RECALL_SHARE, _SHORT_TEXT_MARGIN = 4.0, 0.1, 1.02
 _GIVEN = "Given to extend."
 JUDGING = (
@@ -61,7 +62,7 @@ class Recipes:
         self._request, self._run, self._given, self._cluster = request, request.run, request.given, cluster
         run, length = request.run, request.run.data.seq_length
         base = load_model_config(ModelConfig(model=run.model.model), training=False)  # without RoPE flags
-        self._reach, self._width = rope_reach(base), base.get_text_config().hidden_size
+        self._reach = rope_reach(base)
         require(
             self._reach < math.inf,
             f"{run.model.model} has no RoPE in the layers that see the whole row, so extend has nothing to scale. "
@@ -203,15 +204,17 @@ class Recipes:
         choices.append(
             Choice(mixture.reason, {"dataset": mixture.dataset, "dataset_weights": mixture.weights})
         )
-        usual = _FIRST_RATE if is_short else _LAST_RATE if is_last and number else _RATE
-        gain = _LORA_GAIN if self._run.lora.lora_rank or self._lighter else 1
-        why = f"{usual:g} at a width of {_AT_WIDTH:,}, and this model's is {self._width:,}."
-        rate = max(float(f"{usual * gain * _AT_WIDTH / self._width:.2g}"), self._run.schedule.min_lr)
-        choices.append(self._choice(why + f" LoRA takes {gain} times that." * (gain > 1), learning_rate=rate))
+        choices.append(self._rate(_LAST_RATE if is_last and number else _RATE))
         if is_short:
             why = "The base, with its own RoPE, is the teacher of what short text should give."
             choices.append(self._choice(why, kl_weight=_KL_WEIGHT))
         return choices + self._judging() * is_last
+
+    def _rate(self, usual: float) -> Choice:
+        gain = _LORA_GAIN if self._run.lora.lora_rank or self._lighter else 1
+        rate, least = float(f"{usual * gain:.2g}"), self._run.schedule.min_lr
+        why = unscaled_note(rate) if rate >= least else "No lower than --min-lr."
+        return self._choice(why, learning_rate=max(rate, least))
 
     def _mixture(self, length: int, tokens: int, *, is_short: bool) -> Mixture:
         if not self._data:

@@ -69,12 +69,17 @@ class PretrainedWeights:
 def fingerprint(tensors: Tensors, rounded_to: torch.dtype = torch.float32) -> str:
     """Returns a hash of the tensors' names, shapes and middle elements."""
     digest = xxhash.xxh3_128()
-    for name, (shape, _, part) in sorted(tensors.items()):
-        size = math.prod(shape)
-        start = max(0, (size - _SAMPLE) // 2)
-        digest.update(json.dumps([name, shape]).encode())
-        digest.update(part(start, min(size, start + _SAMPLE)).to(rounded_to).float().numpy().tobytes())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(json.dumps([name, tensor.shape]).encode())
+        digest.update(middle(tensor).to(rounded_to).float().numpy().tobytes())
     return digest.hexdigest()
+
+
+def middle(tensor: LazyTensor) -> Tensor:
+    """Returns a sample of a tensor's elements, which is cheap to read."""
+    size = math.prod(tensor.shape)
+    start = max(0, (size - _SAMPLE) // 2)
+    return tensor.part(start, min(size, start + _SAMPLE))
 
 
 def require_intact(path: Path) -> None:

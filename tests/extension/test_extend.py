@@ -129,6 +129,14 @@ def test_the_search_agrees_with_stock_transformers_and_its_best_is_trained(input
     assert yaml.safe_load((unbroken / "recipe.yaml").read_text()).items() >= found["best"].items()
 
 
+def test_the_rates_follow_the_size_of_the_weights(inputs, unbroken):
+    matrices = [one for one in stock_model(inputs["model"]).parameters() if one.dim() > 1]
+    gain = np.median([one.std().item() for one in matrices]) / 0.02
+    assert gain > 5
+    for stage, published in {"128": 1e-5, "final": 5e-6}.items():
+        assert max(metrics(unbroken / stage, "lr")) == pytest.approx(published * gain, rel=0.05)
+
+
 def test_probes_hold_no_token_that_the_run_adds(inputs):
     data, size = DataConfig(dataset=(str(inputs["dataset"]),), add_tokens=("hills.",)), len(make_tokenizer())
     documents = Documents(probed_corpora(data, str(inputs["model"]), size))

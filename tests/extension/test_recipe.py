@@ -1,6 +1,7 @@
 """What `extend --dry-run` writes, keeps and refuses, and the recall exercises that its recipes ask for."""
 
 import random
+import re
 from unittest.mock import Mock
 
 import numpy as np
@@ -16,6 +17,7 @@ from easy_context.config.resolve import Given
 from easy_context.config.stages import resolve_stages
 from easy_context.data.recall import PASSAGE, with_exercises
 from easy_context.extension import recipe
+from easy_context.extension.rates import has_unscaled_rates, with_scaled_rates
 from easy_context.extension.recipe import Choice, Recipe
 from easy_context.extension.recipe_file import RecipeFile
 from easy_context.planner.hardware import cluster_of
@@ -50,7 +52,7 @@ def test_a_7b_model_gets_stages_within_its_budget_and_lora_where_it_must(dry, tm
     found = stages(tmp_path)
     assert [one.data.seq_length for one in found] == [2048, 16384, 131072]
     assert 1.99e9 < sum(one.batch.max_train_tokens for one in found) <= 2e9
-    assert [one.schedule.learning_rate for one in found] == [2e-5, 1e-5, 5e-6]
+    assert [one.schedule.learning_rate for one in found] == [1e-5, 1e-5, 5e-6]
     assert not any(one.lora.lora_rank for one in found) and found[-1].output_dir.endswith("/final")
 
     small = {"gpu": "rtx4090", "num_gpus": 1, "host_memory": 48}
@@ -80,6 +82,18 @@ def test_an_edited_recipe_stays(dry, tmp_path):
     assert dry([3000], max_train_tokens=4096, num_gpus=2).codes == [0]
     assert_refused(dry([3000], max_train_tokens=2048), "edited", "--max-train-tokens 4096")
     assert path.read_text() == edited
+
+
+def test_only_the_rates_that_the_user_has_left_alone_are_scaled_and_only_once(dry, tmp_path):
+    assert dry([3000], max_train_tokens=2048).codes == [0]
+    edited = re.sub(
+        r"learning_rate: 1\S+", "learning_rate: 0.003", (tmp_path / "run/recipe.yaml").read_text()
+    )
+    assert has_unscaled_rates(edited)
+    for least, expected in {0: [3e-3, 2.5e-5], 1e-4: [3e-3, 1e-4]}.items():
+        scaled = with_scaled_rates(edited, 0.1, least)
+        assert [one["learning_rate"] for one in yaml.safe_load(scaled)["stages"]] == expected
+        assert not has_unscaled_rates(scaled)
 
 
 def test_too_little_data_is_refused_with_its_counts(dry, tmp_path):
