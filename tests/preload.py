@@ -1,8 +1,11 @@
 """What the fork server of `launching.py` imports once for all jobs."""
 
+import functools
 import gc
 import importlib
 import os
+
+import cpuinfo
 
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"}
 
@@ -14,6 +17,7 @@ for name in (
     "easy_context.commands.train",
     "deepspeed.module_inject.auto_tp",
     "deepspeed.moe.layer",
+    "torch.utils.cpp_extension",
     "datasets",
     "peft",
     "transformers.models.llama.modeling_llama",
@@ -25,4 +29,7 @@ importlib.import_module("transformers.conversion_mapping").get_checkpoint_conver
 importlib.import_module("easy_context.publish.charts").draw_curves(
     {"loss": {"loss": [(1, 1)]}}, [("", 1)], []
 )
+# DeepSpeed asks twice in each job, and each answer takes a new Python and a second's sleep.
+cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
+cpuinfo.get_cpu_info()
 gc.freeze()  # or each job's collector would walk, and so copy, all that was imported
