@@ -206,7 +206,6 @@ def other_commands(model, dataset, url, local, parent):
         assert main(command.split()) == code, command
 
 
-@pytest.mark.slow
 def test_the_other_commands_and_a_trainer_read_and_write_urls(s3, model, dataset, unbroken, tmp_path):
     s3.upload(unbroken[2], "run")
     outcome = Job(1, other_commands, model, dataset, s3.url, unbroken[2], tmp_path).wait()

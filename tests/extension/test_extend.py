@@ -182,15 +182,14 @@ def test_kills_and_other_process_counts_change_nothing(job, inputs, unbroken, tm
     assert not list(tmp_path.rglob(".progress-*"))
 
 
-@pytest.mark.slow
 def test_at_a_url_the_recipe_the_search_and_the_stages_go_on_from_new_hosts(s3, inputs, unbroken, tmp_path):
     url, new_host = f"{s3.url}/run", partial(on_a_new_host, tmp_path)
     arguments = command(inputs | {"model": s3.upload(inputs["model"], "model")}, url, ignore_gates=True)
-    output = run_command(2, *arguments, "--dry-run", before=new_host).output
+    output = run_command(1, *arguments, "--dry-run", before=new_host).output
     assert s3.keys("run") == ["run/recipe.yaml"] and f"Edit {url}/recipe.yaml" in output
     output += run_command(2, *arguments, "--stop-at-step", 2, before=new_host).output
     assert_refused(run_command(1, *arguments, "--seed", 1, before=new_host, check=False), url, "been run")
-    last = run_command(2, "train", "--config", f"{url}/recipe.yaml", "--ignore-gates", before=new_host).output
+    last = run_command(1, "train", "--config", f"{url}/recipe.yaml", "--ignore-gates", before=new_host).output
     run = s3.download("run", tmp_path / "copy")
     assert (
         "resuming after step 2" in last
