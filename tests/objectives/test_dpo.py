@@ -110,10 +110,17 @@ def runs(cases):
         easy_context.train(**RUN | settings)
 
 
-def test_three_steps_on_a_ring_of_three_match_plain_torch(model, data, held_out, tmp_path):
-    settings = {"model": model, "dataset": data[0], "eval_dataset": held_out[0], "output_dir": tmp_path}
-    run_ranks(3, runs, [settings | {"parallel_mode": "zigzag_ring_attn", "batch_size": 1}])
-    assert_matches(tmp_path, Reference(stock_model(model)), pairs_by_step(model, data), held_out[1])
+def test_three_steps_on_a_ring_of_three_match_plain_torch_also_with_options(model, data, held_out, tmp_path):
+    settings = {"model": model, "dataset": data[0], "eval_dataset": held_out[0]}
+    plain = {"parallel_mode": "zigzag_ring_attn", "batch_size": 1, "output_dir": tmp_path}
+    options = {"dpo_beta": 2.0, "dpo_length_normalize": True, "dpo_nll_weight": 0.3}
+    run_ranks(3, runs, [settings | plain, settings | options | {"output_dir": tmp_path / "options"}])
+    expected, options = (
+        (pairs_by_step(model, data), held_out[1]),
+        {"beta": 2.0, "normalize": True, "nll_weight": 0.3},
+    )
+    assert_matches(tmp_path, Reference(stock_model(model)), *expected)
+    assert_matches(tmp_path / "options", Reference(stock_model(model)), *expected, **options)
     first, *_, last = metrics(tmp_path)
     assert (
         first["loss"] == pytest.approx(math.log(2))
@@ -124,22 +131,15 @@ def test_three_steps_on_a_ring_of_three_match_plain_torch(model, data, held_out,
 
 
 @pytest.mark.slow
-def test_the_options_lora_and_a_hybrid_match_plain_torch(model, data, held_out, tmp_path):
+def test_lora_and_a_hybrid_match_plain_torch(model, data, held_out, tmp_path):
     hybrid = make_kind(tmp_path / "model", "olmo_hybrid")
     common = {"model": model, "dataset": data[0], "eval_dataset": held_out[0]}
     cases = {
-        "options": {
-            "dpo_beta": 2.0,
-            "dpo_length_normalize": True,
-            "dpo_nll_weight": 0.3,
-        },
         "lora": {"lora_rank": 4, "lora_alpha": 12, "learning_rate": 1e-2, "parallel_mode": "ulysses_attn"},
         "hybrid": {"model": hybrid, "parallel_mode": "data_parallel", "batch_size": 1},
     }
     run_ranks(3, runs, [common | case | {"output_dir": tmp_path / name} for name, case in cases.items()])
     expected = pairs_by_step(model, data), held_out[1]
-    options = {"beta": 2.0, "normalize": True, "nll_weight": 0.3}
-    assert_matches(tmp_path / "options", Reference(stock_model(model)), *expected, **options)
     assert_matches(tmp_path / "lora", Reference(with_peft(model, "all-linear")), *expected, rate=1e-2)
     assert_matches(tmp_path / "hybrid", Reference(load("olmo_hybrid", hybrid)), *expected)
 
