@@ -34,7 +34,7 @@ class Recipe:
     tokens: int = 16384
     row: int = 1024  # tokens in a step
     ramp: tuple[float, float] = (3, 6)  # YaRN's beta_slow and beta_fast
-    rate: float = 1e-4
+    rate: float = 1  # times --rate
     recall: float = 0.1
     kl: float = 0.0
     skips: bool = False  # positions jump, so that they span the whole length
@@ -51,7 +51,7 @@ RECIPES = {
     "short documents": replace(USUAL, short_share=0.4),
     "one long row": replace(USUAL, tokens=8192, row=8192),  # which costs as much as 16 short ones
     "KL": replace(USUAL, kl=4),
-    "KL, higher rate": replace(USUAL, kl=4, rate=2e-4),
+    "KL, higher rate": replace(USUAL, kl=4, rate=2),
 }
 
 
@@ -171,6 +171,7 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=8192)
     parser.add_argument("--train", type=Path, help="a book to train on")
     parser.add_argument("--test", type=Path, required=True, help="another book")
+    parser.add_argument("--rate", type=float, default=1e-4, help="the peak learning rate")
     parser.add_argument("--documents", type=int, default=1)
     parser.add_argument("--recipes", nargs="+", choices=["base", *RECIPES], default=["base", *RECIPES])
     parser.add_argument("--score", nargs="+", default=[], help="score these models, and train nothing")
@@ -186,8 +187,9 @@ def main() -> None:
         elif options.score:
             figures = test.figures(load(name), length, own)
         else:
-            model = load(options.model, RECIPES[name].ramp, length)
-            train(model, base, test.encode(options.train.read_text("utf-8-sig")), RECIPES[name], length)
+            recipe = replace(RECIPES[name], rate=RECIPES[name].rate * options.rate)
+            model = load(options.model, recipe.ramp, length)
+            train(model, base, test.encode(options.train.read_text("utf-8-sig")), recipe, length)
             figures = test.figures(model, length, length)
         print(json.dumps({"name": name} | figures), flush=True)
 
