@@ -30,6 +30,9 @@ SHORTEST = 16  # tokens in a probe
 _SPAN, _CUE = 12, 3  # a span's first tokens only say which span comes, and are not scored
 _MOST_SPANS, _MOST_FACTS, _LONGEST_WINDOW = 8, 4, 1024
 _BINS = 8  # of the loss by position
+_WORST = (
+    30  # nats for one token of an answer. A token that a model never writes can cost 900, and hide the rest
+)
 _SOLVED = 0.25  # a model solves a probe if having seen the answer cuts its loss to this share
 
 
@@ -69,8 +72,8 @@ class Probe:
         if whole:
             found["by_position"] = [part.mean() for part in np.array_split(text, _BINS)]
         for kind, planted, asked in self.answers:
-            found.setdefault(kind, []).append(losses[asked].mean())
-            found.setdefault(f"{kind}_unseen", []).append(losses[planted].mean())
+            for name, places in ((kind, asked), (f"{kind}_unseen", planted)):
+                found.setdefault(name, []).append(losses[places].clip(max=_WORST).mean())
         return found
 
     def spread_positions(self, length: int) -> np.ndarray:

@@ -14,7 +14,7 @@ import yaml
 from easy_context.config.data import DataConfig
 from easy_context.config.model import ModelConfig
 from easy_context.data.cache.corpus import Documents, load_documents
-from easy_context.evals.probes import Probes, probed_corpora
+from easy_context.evals.probes import Probes, probed_corpora, solved
 from easy_context.models.rope import apply_rope_settings
 from tests.checkpoint.test_remote_runs import assert_nothing_leaks_or_stays, on_a_new_host
 from tests.evals.test_harness import OFFLINE, write_tasks
@@ -147,6 +147,16 @@ def test_probes_hold_no_token_that_the_run_adds(inputs):
 def test_no_end_token_comes_between_a_probes_text_and_its_questions(inputs):
     held_out, end = probes(inputs, 0, False, shortest=128), make_tokenizer().eos_token_id
     assert held_out._documents.tokens(0)[-1] == end and end not in held_out.draw(0, LENGTH).ids
+
+
+def test_a_token_that_the_model_cannot_write_does_not_hide_that_it_copies(inputs):
+    probe = probes(inputs, 0, False, shortest=LENGTH).draw(0, LENGTH)
+    losses, copies = np.full(LENGTH, 20.0), [one for one in probe.answers if one[0] == "copy"]
+    for _, _, asked in copies:
+        losses[asked] = 0.5
+    losses[[copies[0][1][0], copies[0][2][0]]] = 900
+    scored = np.flatnonzero(probe.read(whole=True)[1] >= 0) + 1
+    assert solved(probe.result({"loss": losses[scored]}, whole=True)) == ["copy"]
 
 
 def kill_in_search():
