@@ -130,7 +130,7 @@ def test_files_that_a_page_names_exist(page):
 
 def test_flags_that_the_pages_name_exist():
     ours = set(re.findall(r"--[a-z][\w-]*", flags_page.render()))
-    of_other_programs = {"--machine_rank", "--longest", "--optim"}
+    of_other_programs = {"--machine_rank", "--longest", "--optim", "--rate"}
     named = {flag for page in PAGES for flag in re.findall(r"`(--[a-z][\w-]*\w)[ `]", prose(page))}
     assert named - ours - of_other_programs == set()
 
