@@ -209,7 +209,7 @@ def staged(settings, root):
             stored.unlink()
             (root / "extend" / "checkpoints").rename(root / "away")
     settings["stages"][1]["max_train_steps"] = 3
-    with pytest.raises(UserError, match="only the weights that the run began with"):
+    with pytest.raises(UserError, match="needs the weights that the run began with"):
         easy_context.train(root / "tune" / "resolved.yaml", max_train_steps=3, gate=["dpo_loss < 5"])
     with first_rank_alone() as is_first:
         if is_first:
