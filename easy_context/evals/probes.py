@@ -30,9 +30,8 @@ SHORTEST = 16  # tokens in a probe
 _SPAN, _CUE = 12, 3  # a span's first tokens only say which span comes, and are not scored
 _MOST_SPANS, _MOST_FACTS, _LONGEST_WINDOW = 8, 4, 1024
 _BINS = 8  # of the loss by position
-_WORST = (
-    30  # nats for one token of an answer. A token that a model never writes can cost 900, and hide the rest
-)
+# The most that one token of an answer counts. A token that a model never writes would hide all the others.
+_WORST = 30
 _SOLVED = 0.25  # a model solves a probe if having seen the answer cuts its loss to this share
 
 
