@@ -1,6 +1,6 @@
 """Chooses a recipe: the stages with their data, batch and rate, full training or LoRA, and the gates.
 
-docs/guides/extending.md gives the source of each rule.
+docs/reference/extension.md gives the source of each rule.
 """
 
 import math
