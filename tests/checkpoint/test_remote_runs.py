@@ -54,8 +54,11 @@ def kill(job):
 
 def assert_nothing_leaks_or_stays(s3, output):
     assert SECRET not in output and "/working/" not in output and "Traceback" not in output, output
-    assert not [key for key in s3.keys() if re.search(f"{SECRET}|/working/".encode(), s3.read(key))]  # noqa: SIM118
-    assert not [key for key in s3.keys() if ".lock" in key or "STOP" in key]  # noqa: SIM118
+    files = {key: s3.read(key) for key in s3.keys()}  # noqa: SIM118
+    assert not [key for key in files if SECRET.encode() in files[key]]
+    # torch's traces and wandb's logs record the path at which they were written.
+    assert not [key for key in files if b"/working/" in files[key] and not re.search("/traces/|/wandb/", key)]
+    assert not [key for key in files if ".lock" in key or "STOP" in key]
 
 
 def test_a_run_outlasts_a_kill_errors_a_second_job_a_stop_and_an_outage(
