@@ -104,6 +104,7 @@ class Head(nn.Module):
 
         Without targets it returns the `Logits`, which keep the gathered weight for as long as they live.
         """
+        hidden = hidden.to(self.weight.dtype)  # some decoders keep their residual stream in fp32
         inputs: tuple[Any, ...] = hidden, self.weight, self.bias, self.lora_token_rows
         if targets is None:
             inputs = tuple(None if one is None else one.data for one in inputs)

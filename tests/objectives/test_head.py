@@ -25,6 +25,19 @@ def test_chunks_match_cross_entropy_in_float64(spread):
             assert (mine - reference).norm() < 1e-5 * reference.norm()
 
 
+def test_a_bf16_head_takes_the_fp32_states_of_a_decoder_such_as_ergo():
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(23, 8).requires_grad_(), torch.nn.Parameter(torch.randn(50, 8).bfloat16())
+    targets = torch.randint(50, (23,))
+    expected = torch.nn.functional.cross_entropy(
+        (hidden.bfloat16() @ weight.T).float(), targets, reduction="sum"
+    )
+    loss = Head(weight, chunk_tokens=5)(hidden, targets, torch.ones(23)).loss
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-6)
+    (mine,), (wanted,) = (torch.autograd.grad(one, hidden) for one in (loss, expected))
+    assert mine.dtype == torch.float32 and (mine - wanted).norm() < 2**-7 * wanted.norm()
+
+
 def test_bias_scale_and_cap_match_autograd():
     torch.manual_seed(0)
     leaves = hidden, weight, bias = [torch.nn.Parameter(torch.randn(size)) for size in ((23, 8), (50, 8), 50)]
