@@ -257,7 +257,6 @@ def with_text(model, folder):
         return groups, again, scores
 
 
-@pytest.mark.slow
 def test_prompts_and_records_as_text_and_messages(tmp_path):
     tokenizer = make_tokenizer()
     tokenizer.chat_template = (
@@ -366,7 +365,6 @@ def laptop_script(folder):
         runpy.run_path(str(ROOT / "train_scripts/laptop_grpo.py"))
 
 
-@pytest.mark.slow
 def test_the_guides_script_runs_and_resumes(tmp_path):
     """A tiny model in a folder of that name stands in for the hub's."""
     tokenizer = make_tokenizer()

@@ -24,6 +24,7 @@ from tests.data.samples import VOCAB_SIZE, save_model
 from tests.launching import Job, free_port, run_command, start_command
 from tests.reference import exported_weights
 from tests.s3_server import SECRET
+from tests.sweeps import sampled
 from tests.tiny import (
     assert_refused,
     make_model,
@@ -350,8 +351,9 @@ def test_a_signal_saves_and_outages_longer_than_the_time_out_end_nothing(
     assert_nothing_leaks_or_stays(s3, first.output + output)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mistake", ["no access", "read-only", "no bucket", "no model", "no checkpoint"])
+@pytest.mark.parametrize(
+    "mistake", sampled(["no access", "read-only", "no bucket", "no model", "no checkpoint"], 1)
+)
 def test_a_mistake_in_a_url_is_one_message_before_the_weights(s3, model, dataset, tmp_path, mistake):
     refused = {"no access": ("GET", "HEAD", "PUT"), "read-only": ("DELETE",)}.get(mistake, ())
     s3.fault = lambda method, key: 403 if method in refused else None

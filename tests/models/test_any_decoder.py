@@ -31,7 +31,7 @@ CASES = [
     ("qwen3_next", RING | LEAN),
 ]
 WAYS = {
-    "ring": (2, RING | LEAN | {"offload_activations": "on"}),
+    "ring": (3, RING | LEAN | {"offload_activations": "on"}),
     "LoRA": (2, ULYSSES | LEAN | LORA | {"lora_train_norms": True}),
     "both": (4, {"parallel_mode": "usp_attn", "ring_degree": 2, "recompute": "none"}),
     "auto": (3, {"recompute": "all"}),
@@ -206,7 +206,6 @@ def test_from_scratch_starts_as_the_model_does(dataset, tmp_path):
         assert norm.tolist() == pytest.approx([float(kind == "deepseek_v3")] * 32, abs=1e-4)
 
 
-@pytest.mark.slow
 def test_a_quantized_model_trains_and_its_export_is_plain(dataset, tmp_path):
     plain, model = (make_kind(tmp_path / name, "qwen3_moe") for name in ("plain", "model"))
     weights, exact = load_file(plain / "model.safetensors"), load_file(plain / "model.safetensors")

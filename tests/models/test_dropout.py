@@ -51,7 +51,6 @@ def runs(common, cases):
         easy_context.train(**common | settings)
 
 
-@pytest.mark.slow
 def test_every_layout_gives_the_same_run(model, dataset, tmp_path):
     common = {
         "model": model,

@@ -217,7 +217,6 @@ def staged(settings, root):
     easy_context.train(settings | {"output_dir": root})
 
 
-@pytest.mark.slow
 def test_as_a_stage_the_reference_is_the_stage_before(model, dataset, data, held_out, tmp_path):
     tune = {
         "name": "tune",

@@ -77,7 +77,6 @@ def test_options_that_only_gpus_choose_are_exact(model, dataset, tmp_path):
     assert [run_record(tmp_path)[name] for name in ("whole_layers", "gradients_on_gpu")] == [1, True]
 
 
-@pytest.mark.slow
 def test_compiled_kernels_are_exact_on_a_ring(model, dataset, tmp_path):
     outcome = train(2, model, dataset, tmp_path, parallel_mode="zigzag_ring_attn", compile="on", timeout=900)
     assert "failed its self-check" not in outcome.output and run_record(tmp_path)["compile"]

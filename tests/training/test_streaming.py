@@ -143,14 +143,12 @@ def test_a_wait_for_data_is_announced_and_is_no_hang(model, shards, tmp_path):
     assert outcome.output.count("Waiting for data") == 1
 
 
-@pytest.mark.slow
 def test_a_stop_is_heard_during_a_wait_for_data(model, shards, tmp_path):
     outcome = train(1, model, shards, tmp_path / "out", before=stopped_while_waiting, check=False, **RUN)
     assert outcome.codes == [os.EX_TEMPFAIL], outcome.output
     assert outcome.output.index("Waiting for data") < outcome.output.index("Step 5: saving")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_held_out_share_is_scored_and_no_other_entry_trains_on_it(model, shards, tmp_path, streaming):
     sources = [f"{shards}::held_out=0.3", f"{shards}::min_length=2"]
