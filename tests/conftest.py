@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 import sys
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 os.environ["WANDB_MODE"] = "offline"
+os.environ["OMP_NUM_THREADS"] = "1"  # on tiny tensors, and beside other tests, more threads only spin
 # No test may reach a real object store, a metadata service, or the credentials of whoever runs it.
 _no_store = socket.socket()  # bound and never listening, so that every connection is refused
 _no_store.bind(("127.0.0.1", 0))
@@ -34,6 +36,10 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_token_cache(tmp_path_factory):
     os.environ["EASY_CONTEXT_CACHE"] = str(tmp_path_factory.mktemp("token-cache"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that the libraries have imported
 
 
 def pytest_runtest_setup(item):

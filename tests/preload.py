@@ -15,6 +15,12 @@ importlib.import_module("easy_context.weights.nf4").bitsandbytes()
 for name in (
     "easy_context.training.stages",
     "easy_context.commands.train",
+    "easy_context.api",
+    "easy_context.cli",
+    "pytest",
+    "tests.reference",
+    "tests.tiny",
+    "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.module_inject.auto_tp",
     "deepspeed.moe.layer",
     "torch.utils.cpp_extension",

@@ -3,5 +3,7 @@
 set -euo pipefail
 source "$(dirname "$0")/../train_scripts/environment.sh"
 set_up
+# Where Python writes no bytecode, as in many containers, every launch would compile the sources again.
+python -m compileall -q easy_context tests
 # Two files at a time, since most jobs leave a core idle. `-n 0` runs them one by one.
 exec python -m pytest -n 2 --dist loadfile "$@"

@@ -28,6 +28,7 @@ from tests.parallel.reference import (
     sharded,
     worst_error,
 )
+from tests.sweeps import sampled
 
 EXACT = 1e-13  # float64 rounding
 ROWS = [[[16]], [[5, 7, 11]], [[1]], [[61], [3, 40, 1, 2], [2]]]
@@ -50,9 +51,12 @@ def errors(mesh, cases):
     return [worst_error(replace(case, seed=mesh.replica), mesh) for case in cases]
 
 
+SHAPES = [(1, 1, 1), (1, 2, 1), (1, 3, 1), (1, 4, 1), (1, 1, 2), (1, 1, 3), (1, 1, 4), (1, 2, 2), (2, 2, 1)]
+
+
 @pytest.mark.parametrize(
     "shape",
-    [(1, 1, 1), (1, 2, 1), (1, 3, 1), (1, 4, 1), (1, 1, 2), (1, 1, 3), (1, 1, 4), (1, 2, 2), (2, 2, 1)],
+    sampled([(shape,) for shape in SHAPES], 0, 2, 5, 7, 8),
     ids=str,
 )
 def test_every_layout_matches_float64(shape):
@@ -97,7 +101,9 @@ def random_steps(shapes):
     return worst, most_segments
 
 
-@pytest.mark.parametrize("shapes", [[(3, 1)], [(1, 2), (2, 2)], [(2, 1), (1, 4)], [(1, 2), (3, 2)]], ids=str)
+@pytest.mark.parametrize(
+    "shapes", sampled([[(3, 1)], [(1, 2), (2, 2)], [(2, 1), (1, 4)], [(1, 2), (3, 2)]], 0, 1), ids=str
+)
 def test_documents_on_groups_of_several_sizes_in_one_pass_match_float64(shapes):
     worst, segments = zip(*run_ranks(np.prod(shapes[-1]), random_steps, shapes), strict=True)
     assert max(worst) < EXACT and max(segments) == len(shapes) + 1

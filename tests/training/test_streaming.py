@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 import signal
+import threading
 import time
 
 import pytest
@@ -64,13 +65,17 @@ def slow_on_one_rank():
 
 def stopped_while_waiting():
     from easy_context.data.streamed_rows import StreamedRows
+    from easy_context.io.console import log
+    from easy_context.training import streaming
 
     small_windows()
-    row = StreamedRows.row
+    streaming._QUIET_SECONDS = 0.5
+    row, announced = StreamedRows.row, threading.Event()
 
     def stuck(rows, index):
         if index == 15:
-            time.sleep(8)  # step 5 has ended by then
+            log.addFilter(lambda record: "Waiting for data" not in record.getMessage() or not announced.set())
+            announced.wait(60)
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(600)
         return row(rows, index)
@@ -146,7 +151,7 @@ def test_a_wait_for_data_is_announced_and_is_no_hang(model, shards, tmp_path):
 def test_a_stop_is_heard_during_a_wait_for_data(model, shards, tmp_path):
     outcome = train(1, model, shards, tmp_path / "out", before=stopped_while_waiting, check=False, **RUN)
     assert outcome.codes == [os.EX_TEMPFAIL], outcome.output
-    assert outcome.output.index("Waiting for data") < outcome.output.index("Step 5: saving")
+    assert re.search("Waiting for data.*saved after step 5 ", outcome.output, re.DOTALL), outcome.output
 
 
 @pytest.mark.parametrize("streaming", [False, True])
